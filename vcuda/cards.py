@@ -42,3 +42,6 @@ class Inventory(Record, frozen=True):
     cards: Annotated[tuple[Card, ...], Meta(max_length=MOST_CARDS)] = ()  # those on offer
     driver: str = ""
     problems: tuple[Problem, ...] = ()
+    paused: str = (
+        ""  # why the kubelet would fail a pod that was bound now, though the cards are well
+    )

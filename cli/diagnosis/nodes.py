@@ -53,13 +53,18 @@ def problems(node: Node) -> Iterator[Finding]:
         if card.fault:
             cause = f"{name}: card {card.index} takes no new pods: {card.fault}"
             yield failed("capacity", cause, f"on {name}: nvidia-smi -q -i {card.uuid}")
-        elif card.uuid in closed:
+        elif card.uuid in closed and not inventory.paused:
             yield noted("capacity", f"{name}: card {card.index} is cordoned", uncordon)
     if node.spec.unschedulable:
         yield noted("capacity", f"{name} is cordoned", f"kubectl uncordon {name}")
     healthy = sum(not card.fault for card in cards)
     offered = parse_quantity(node.status.allocatable.get(names.CORE, "0"))
-    if offered < healthy * WHOLE and not inventory.problems:
+    if inventory.problems:
+        return
+    if inventory.paused:
+        cause = f"{name} takes no new GPU pods: {inventory.paused}"
+        yield failed("capacity", cause, "wait for a new agent to start, then: vcuda doctor")
+    elif offered < healthy * WHOLE:
         cause = f"{name} has {_count(healthy, 'card')}, but its kubelet offers core {offered}"
         yield failed("capacity", cause, f"on {name}: systemctl restart kubelet")
 

@@ -99,6 +99,8 @@ def _node(node: Node, report: list[Use] | str) -> NodeRow:
     except VcudaError as error:
         return NodeRow(row.name, problems=[str(error)])
     row.problems += [problem.cause for problem in inventory.problems]
+    if inventory.paused:
+        row.problems.append(f"it takes no new pods: {inventory.paused}")
     if isinstance(report, str):
         row.problems.append(f"use is unknown: {report}")
     for card in inventory.cards:

@@ -23,6 +23,7 @@ class ContainerStatus(View, frozen=True):
 
 
 class PodStatus(objects.PodStatus, frozen=True):
+    start_time: str | None = None  # set once the kubelet has admitted or rejected the pod
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
 

@@ -4,6 +4,7 @@ container. It decides nothing; `prestart` does, once the kubelet has recorded wh
 import asyncio
 import logging
 import secrets
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,7 @@ KUBELET_SOCKET = "kubelet.sock"
 # A restarted kubelet fails some pods unless the plugin is back before it admits them again.
 _EAGER = 0.02
 _CALM = 1.0
+_SETTLE = 0.5  # for a node status from before the registration, with no devices, to land
 
 
 class Offer(NamedTuple):
@@ -52,12 +54,16 @@ class Plugin:
         self._offer: Offer | None = None
         self._changed = asyncio.Event()
         self._dropped = asyncio.Event()
-        self._listened: set[str] = set()
+        self._listened: dict[str, float] = {}  # since when, by resource
         self.refusal = ""  # why the last registration failed
 
     @property
     def registered(self) -> bool:
         return len(self._listened) == len(SOCKETS)
+
+    @property
+    def settled(self) -> bool:
+        return self.registered and time.monotonic() > max(self._listened.values()) + _SETTLE
 
     def offer(self, offer: Offer | None) -> None:
         """None keeps silent, for a node where gpu-manager serves the same two resources.
@@ -78,7 +84,7 @@ class Plugin:
             return encode("Options", pre_start_required=core)
 
         async def list_and_watch(*_: object) -> AsyncIterator[bytes]:
-            self._listened.add(resource)
+            self._listened[resource] = time.monotonic()
             try:
                 while True:
                     changed = self._changed

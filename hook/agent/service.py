@@ -21,9 +21,10 @@ from hook.agent.plugin import Offer, Plugin
 from hook.agent.runtime import Runtime, ask_containerd, read_crio
 from hook.agent.warden import Warden
 from hook.staging.stage import take_refusal
-from kube.api import Api, ApiError, connect
+from kube.api import Api, connect
 from kube.service import listening, status_app
 from kube.watch import Mirror, watch
+from vcuda import names
 from vcuda.cards import Inventory, Problem
 from vcuda.errors import VcudaError
 from vcuda.units import UNIT, WHOLE
@@ -34,11 +35,12 @@ _ROUND = 1.0
 _RUNTIME_EVERY = 3.0
 _STUCK = 60.0  # for the driver to answer; the first reading also copies its files
 _UNREGISTERED = 15.0  # a kubelet that is away for less is only restarting
+_IN_FLIGHT = 5.0  # for the extender to hear of a pause, and for its last bindings to arrive
+_PARTING = 20.0  # of the 30 seconds that the kubelet allows
 
 
 class Agent:
     def __init__(self, api: Api, name: str, places: Places, tasks: asyncio.TaskGroup) -> None:
-        self._api = api
         self._name = name
         self._places = places
         self._pods: Mirror[Pod] = Mirror()
@@ -49,8 +51,7 @@ class Agent:
         self._warden = Warden(api, tasks)
         self._runtime: Runtime | None = None
         self._registered = time.monotonic()
-        self._wanted: tuple[Inventory, dict[str, str]] = Inventory(), {}
-        self._surveyed = asyncio.Event()
+        self._publisher = publish.Publisher(api, lambda: self._node)
         self.snapshot = Snapshot(name)
 
         pods = watch(api, "/api/v1/pods", Pod, {"fieldSelector": f"spec.nodeName={name}"})
@@ -61,7 +62,7 @@ class Agent:
             self._plugin.serve(),
             self._keeper.anticipate(),
             self._rounds(),
-            self._publish(),
+            self._publisher.serve(),
             self._follow_runtime(),
         ):
             tasks.create_task(loop)
@@ -75,7 +76,27 @@ class Agent:
             return f"node {self._name} has not been read from the API server; check --node"
         if not self._keeper.closed and not self._plugin.registered:
             return f"not registered with the kubelet: {self._plugin.refusal or 'waiting for it'}"
-        return self._keeper.closed
+        return self._keeper.closed or self._publisher.paused or None
+
+    async def leave(self) -> None:
+        """Stops new bindings, and stays for the pods that are bound already.
+
+        The kubelet fails every new GPU pod from the moment the plugin hangs up, but tells the
+        scheduler only with its next node status, up to 10 seconds later.
+        """
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PARTING):
+                await self._publisher.pause_for_good()
+                log.info("stopping once the kubelet has admitted the pods on their way here")
+                arrived = time.monotonic() + _IN_FLIGHT
+                while self._plugin.registered and (time.monotonic() < arrived or self._awaited()):
+                    await asyncio.sleep(0.1)
+
+    def _awaited(self) -> bool:
+        return any(
+            names.ASSIGNMENT in pod.metadata.annotations and not pod.status.start_time
+            for pod in self._pods.items.values()
+        )
 
     async def _follow_runtime(self) -> None:
         """The last answer stands while containerd restarts."""
@@ -135,22 +156,12 @@ class Agent:
                 "and its root folder"
             )
             problems.append(Problem("kubelet", cause, fix))
+        paused = "" if self._plugin.settled else "its agent is not registered with the kubelet"
         inventory = Inventory(
-            () if closing else cards, reading.driver, tuple(dict.fromkeys(problems))
+            () if closing else cards, reading.driver, tuple(dict.fromkeys(problems)), paused
         )
-        self._wanted = inventory, publish.labels(cards, reading.driver)
+        self._publisher.want(inventory, publish.labels(cards, reading.driver))
         self._warden.node(node.metadata, cards, inventory.problems)
-        self._surveyed.set()
-
-    async def _publish(self) -> None:
-        while True:
-            await self._surveyed.wait()
-            self._surveyed.clear()
-            if self._node and (patch := publish.changes(self._node.metadata, *self._wanted)):
-                try:
-                    await self._api.patch(f"/api/v1/nodes/{self._name}", patch)
-                except ApiError as error:
-                    log.warning("publishing the inventory: %s", error)
 
     async def _measure(self, reading: Reading) -> None:
         grants, samples = self._keeper.grants, dict(reading.samples)
@@ -197,4 +208,7 @@ async def serve(name: str, places: Places, listen: str, kubeconfig: str | None) 
         app = status_app(agent.not_ready)
         serve_metrics(app, lambda: agent.snapshot)
         async with listening(app, listen):
-            await asyncio.Event().wait()
+            try:
+                await asyncio.Event().wait()
+            finally:
+                await agent.leave()

@@ -56,3 +56,10 @@ def test_long_names_stay_whole_and_control_characters_stay_text():
     shown = list(lines(join([node(model="A\x1b[2J")], [pod(name, "red", 1, 1)], {}), 80))
     assert f"   red/{name}/app" in shown
     assert all(line.isprintable() and len(line) <= 80 for line in shown)
+
+
+def test_a_paused_node_shows_its_cards_and_the_reason():
+    paused = Inventory(cards=(Card("A", 0, "A10", 20 * GIB),), paused="its agent has been stopped")
+    [row] = join([node(inventory=paused.encode())], PODS, USAGE)
+    assert row.cards[0].time_booked == 80
+    assert row.problems == ["it takes no new pods: its agent has been stopped"]

@@ -103,6 +103,7 @@ def wait_until_well(cluster):
     def well():
         found = inventory(cluster)
         assert not found.problems
+        assert not found.paused
         assert [card.fault for card in found.cards] == [""] * len(cluster.simulator.cards)
         return True
 

@@ -2,10 +2,13 @@
 
 import signal
 import sys
+import time
 
 import pytest
 
 from deploy.local.waiting import wait_until
+from hook.agent.plugin import SOCKETS
+from hook.agent.sockets import answers
 from tests.cluster import nodes
 from tests.cluster.nodes import container, pod
 from vcuda import names
@@ -86,9 +89,10 @@ def survivor(cluster):
         yield check
 
 
-def restart_agent(cluster):
+def restart_agent(cluster, meanwhile=lambda: None):
     old = nodes.agent(cluster)["metadata"]
     cluster.delete(f"/api/v1/namespaces/{names.NAMESPACE}/pods/{old['name']}", grace=None)
+    meanwhile()
 
     def replaced():
         found = cluster.pods(names.NAMESPACE, names.component_selector("agent"))
@@ -108,11 +112,35 @@ def readiness(cluster):
         return str(error)
 
 
-def test_a_restart_of_the_kubelet_spares_running_pods(cluster, survivor):
+def test_pods_that_come_while_the_agent_is_replaced_wait_for_the_new_one(cluster, namespace):
+    """The Node goes on offering the resources for a while after the kubelet has lost them."""
+    socket = cluster.path("/var/lib/kubelet/device-plugins") / SOCKETS[names.CORE]
+
+    def create():
+        cluster.create(pod("as-it-stops"), namespace)
+        while answers(socket):  # the agent's grace period bounds this
+            time.sleep(0.01)
+        cluster.create(pod("once-it-is-gone"), namespace)
+
+    assert answers(socket)
+    restart_agent(cluster, create)
+    for name in "as-it-stops", "once-it-is-gone":
+        cluster.wait_for_phase(name, "Running", namespace)
+        assert list(nodes.first_caps(cluster, namespace, name).values()) == [1024]
+    nodes.wait_until_well(cluster)
+
+
+def test_a_restart_of_the_kubelet_spares_running_pods_and_new_ones(cluster, survivor, namespace):
     cluster.stop("kubelet", signal.SIGKILL)
-    wait_until(lambda: "not registered" in readiness(cluster), "the agent to notice")
-    cluster.start("kubelet")
+    try:
+        wait_until(lambda: "not registered" in readiness(cluster), "the agent to notice")
+        wait_until(lambda: nodes.inventory(cluster).paused, "the node to pause")
+        cluster.create(pod("new"), namespace)
+        wait_until(lambda: "paused cards: 2" in str(cluster.events("new", namespace)), "a refusal")
+    finally:
+        cluster.start("kubelet")
     wait_until(lambda: readiness(cluster) == "ok", "the plugin to register")
+    cluster.wait_for_phase("new", "Running", namespace)
     survivor()
     nodes.wait_until_well(cluster)
 

@@ -106,7 +106,7 @@ def test_a_pod_is_told_the_most_free_when_totals_are_full_too(scene, replicas):
 def test_a_cordoned_card_takes_pods_again_when_the_cordon_is_lifted(scene):
     scene.add_node("a", 16, annotations={names.CORDON: "0"})
     scene.add("late", share(50))
-    scene.refused("late", "unhealthy or cordoned cards: 1")
+    scene.refused("late", "unhealthy, cordoned or paused cards: 1")
     scene.annotate("a", names.CORDON, None)
     assert scene.node_of("late") == "a"
 

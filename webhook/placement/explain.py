@@ -48,5 +48,5 @@ def explain(need: Need, nodes: Iterable[Sequence[Room]], closed: int) -> str:
         if any(share.total_core >= WHOLE for share in need.shares):
             empty = max(sum(room[0] == WHOLE for room in rooms) for rooms in by_node)
             found += f"; the most empty cards on one node is {empty}"
-    closures = f"; unhealthy or cordoned cards: {closed}" if closed else ""
+    closures = f"; unhealthy, cordoned or paused cards: {closed}" if closed else ""
     return f"the pod asks for {asked}; {found}{closures}"

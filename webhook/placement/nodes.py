@@ -28,13 +28,14 @@ def cordoned(text: str, cards: Sequence[Card]) -> tuple[set[str], list[str]]:
 def read_cards(inventory: str, cordon: str) -> tuple[tuple[Card, ...], set[str], str]:
     """A node's cards, the UUIDs of those that are closed, and what is wrong with the texts."""
     try:
-        cards = Inventory.decode(inventory or "{}").cards
+        published = Inventory.decode(inventory or "{}")
+        cards = published.cards
         if len({card.uuid for card in cards}) < len(cards):
             raise VcudaError("the inventory annotation lists a card twice")
     except VcudaError as error:
         return (), set(), f"{error}; the node takes no GPU pods until its agent writes it again"
     closed, unknown = cordoned(cordon, cards)
-    closed.update(card.uuid for card in cards if card.fault or not card.memory)
+    closed.update(card.uuid for card in cards if published.paused or card.fault or not card.memory)
     if cards and unknown:
         fix = 'list UUIDs or indexes as `nvidia-smi -L` shows them, or write "all"'
         return cards, closed, f"{names.CORDON} has {quoted(unknown[0])}, which is no card; {fix}"

@@ -55,6 +55,11 @@ def test_a_cordon_names_cards_by_uuid_or_index(text, indexes, unknown):
     assert cordoned(text, PAIR) == ({PAIR[at].uuid for at in indexes}, unknown)
 
 
+def test_a_paused_node_keeps_its_cards_and_closes_them_all():
+    paused = Inventory(cards=PAIR, paused="its agent has been stopped").encode()
+    assert read_cards(paused, "") == (PAIR, {card.uuid for card in PAIR}, "")
+
+
 def test_an_inventory_that_repeats_a_card_offers_nothing():
     offered, _, problem = read_cards(Inventory(cards=PAIR[:1] * 2).encode(), "")
     assert (offered, "twice" in problem) == ((), True)
