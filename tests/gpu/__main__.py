@@ -1,6 +1,7 @@
 """Checks the limiter on a real card, in under 8 minutes: python3 -m tests.gpu [CHECK...].
 
 It needs PyTorch and an idle card, but no network, no root, no namespaces and no other package.
+Only --runtime, which runs the programs in containers, needs root and vcuda's own dependencies.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import signal
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from tests.gpu.checks import CHECKS
@@ -25,14 +27,16 @@ def main():
     parser.add_argument("checks", nargs="*", metavar="CHECK", help=", ".join(CHECKS))
     parser.add_argument("--gpu", type=int, default=0, help="the card's index in nvidia-smi")
     parser.add_argument("--seconds", type=float, default=6, help="the length of a measurement")
+    parser.add_argument("--runtime", help="the path of runc or crun")
+    parser.add_argument("--driver-root", default="", help="as for the agent, with --runtime")
     options = parser.parse_args()
     if unknown := set(options.checks) - CHECKS.keys():
         parser.error(f"no check is called {min(unknown)!r}; there are: {', '.join(CHECKS)}")
     signal.signal(signal.SIGALRM, out_of_time)
     end, failed = time.monotonic() + DEADLINE, []
-    with tempfile.TemporaryDirectory(prefix="vcuda-gpu-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="vcuda-gpu-") as scratch, ExitStack() as stack:
         try:
-            machine = Machine(Path(scratch), options.gpu, options.seconds)
+            machine = stack.enter_context(closing(chosen(Path(scratch), options)))
         except Failure as error:
             return f"test-gpu: {error}"
         print(machine.description, flush=True)
@@ -41,6 +45,14 @@ def main():
             print(f"{verdict:6} {name:22} {detail}", flush=True)
             failed += [name] * (verdict == "FAILED")
     return f"test-gpu: failed: {', '.join(failed)}" if failed else None
+
+
+def chosen(scratch, options):
+    if not options.runtime:
+        return Machine(scratch, options.gpu, options.seconds)
+    from tests.gpu.containers import Containers
+
+    return Containers(scratch, options.gpu, options.seconds, options.runtime, options.driver_root)
 
 
 def attempt(check, machine, seconds_left):

@@ -7,8 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from hook.agent import excess, sharing
-from hook.limiter import folder
+from hook.agent import excess
 from tests.gpu.machine import CAP, Absent, Failure
 
 UNIT = 256 << 20
@@ -132,20 +131,13 @@ def torch_slowdown(machine):
 
 def contend(machine, requests, figure):
     """Each program's figure while the agent's sharing runs once a second, as on a node."""
-    settling, measuring, shares = round(machine.seconds / 2) + 2, round(machine.seconds) + 1, {}
+    settling, measuring = round(machine.seconds / 2) + 2, round(machine.seconds) + 1
     for program, request in requests.items():
         program.tell(f"{request} {settling}\n{request} {measuring}")
     machine.shares()
     for _ in range(settling + measuring):
-        began, found = time.time(), {}
         time.sleep(1)
-        for program in requests:
-            core = program.grant.core
-            usage = folder.read_usage(program.home, program.grant)[machine.uuid]
-            found[program] = sharing.Tenant(core, core, usage)
-        shares = sharing.share(found, shares, time.time() - began, sum(machine.shares().values()))
-        for program, share in shares.items():
-            folder.write_rates(program.home, {machine.uuid: share.rate})
+        machine.divide(requests)
     return [(program.answer(), program.answer())[1][figure] for program in requests]
 
 

@@ -12,6 +12,7 @@ from ctypes import CDLL, Structure, byref, c_uint, c_uint64, c_void_p, create_st
 from dataclasses import dataclass
 from pathlib import Path
 
+from hook.agent import sharing
 from hook.limiter import folder
 
 ROOT = Path(__file__).parents[2]
@@ -87,6 +88,7 @@ class Machine:
     def __init__(self, scratch, index, seconds):
         self.scratch, self.seconds, self.programs = scratch, seconds, []
         self.card, self._seen = c_void_p(), 0
+        self._shares, self._then = {}, 0
         try:
             self.nvml = CDLL("libnvidia-ml.so.1")
             self._call("Init_v2")
@@ -116,7 +118,22 @@ class Machine:
     def workload(self, name, core=None, env=()):
         return self.start([sys.executable, "-m", "tests.gpu.workloads", name], core, env)
 
+    def divide(self, programs):
+        """One round of the agent's sharing."""
+        found, now = {}, time.monotonic()
+        for program in programs:
+            usage = folder.read_usage(program.home, program.grant)[self.uuid]
+            found[program] = sharing.Tenant(program.grant.core, program.grant.core, usage)
+        total = sum(self.shares().values())
+        self._shares, self._then = sharing.share(found, self._shares, now - self._then, total), now
+        for program, share in self._shares.items():
+            folder.write_rates(program.home, {self.uuid: share.rate})
+
+    def close(self):
+        pass
+
     def stop_all(self):
+        self._shares = {}
         while self.programs:
             with self.programs.pop().process as process:
                 process.kill()
