@@ -12,16 +12,12 @@ static struct account {
     atomic_bool unsettled;
     bool loaded; // code that no reservation covered is still to be measured
 } accounts[MOST_CARDS];
-static pthread_mutex_t settling = PTHREAD_MUTEX_INITIALIZER;
+// Held from a reading of NVML until it is applied, and to change `estimated`. Pools are read under
+// it, so what they may change has a lock of its own.
+static pthread_mutex_t settling = PTHREAD_MUTEX_INITIALIZER, doubting = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic uint64_t begun, ended; // calls that change memory
 static _Atomic int64_t next_watch;
-static atomic_bool owing; // some card is unsettled
-
-// A reading of NVML from before this moment may no longer lower a charge.
-static void disturb(void) {
-    begun++;
-    ended++;
-}
+static atomic_bool owing; // some card may be unsettled
 
 void ledger_count(int card, int64_t bytes) {
     if (!bytes) return;
@@ -33,7 +29,7 @@ void ledger_count(int card, int64_t bytes) {
 // What goes may have been on the card. Until a settling says otherwise, it was.
 void ledger_unsure(int card, int64_t bytes) {
     struct account *account = &accounts[card];
-    LOCKED(&settling);
+    LOCKED(&doubting);
     account->unsure += bytes;
     if (bytes >= 0 || !account->arrived) return;
     account->arrived = most(account->arrived + bytes, 0);
@@ -43,7 +39,6 @@ void ledger_unsure(int card, int64_t bytes) {
 void ledger_estimate(int card, int64_t bytes) {
     LOCKED(&settling);
     bytes = most(bytes, -accounts[card].estimated);
-    disturb();
     accounts[card].estimated += bytes;
     *container_held(card) += bytes;
 }
@@ -51,7 +46,6 @@ void ledger_estimate(int card, int64_t bytes) {
 // Leaves counted memory for settling to decide, without a moment's change in the charge.
 void ledger_convert(int card, int64_t bytes) {
     LOCKED(&settling);
-    disturb();
     accounts[card].counted -= bytes;
     accounts[card].estimated += bytes;
 }
@@ -125,13 +119,10 @@ CUresult ledger_reserve(struct call *call, int64_t bytes) {
     return ledger_insist(call, bytes) ? 0 : ledger_refuse(call, bytes);
 }
 
-// Returns false if NVML cannot tell.
-bool ledger_settle(int card, int how) {
+static bool read_and_apply(int card, int how) {
     struct account *account = &accounts[card];
-    int64_t card_used = nvml_card_used(card);
-    pools_refresh();
-    if (atomic_exchange(&account->card_used, card_used) == card_used && !(how & SURELY))
-        return true;
+    account->unsettled = true; // said first, so that a call which spoils the reading sees it
+    owing = true;
     uint64_t finished = ended;
     int64_t returned = account->returned, held = nvml_held(card);
     if (held < 0) return account->unsettled = false;
@@ -139,7 +130,7 @@ bool ledger_settle(int card, int how) {
 
     // While other threads allocate and free, the reading gives only a lower bound. The last of
     // them to finish settles again.
-    LOCKED(&settling);
+    LOCKED(&doubting);
     int64_t counted = account->counted;
     returned = account->returned - returned;
     int64_t low = held - counted - returned, estimated = account->estimated;
@@ -150,12 +141,25 @@ bool ledger_settle(int card, int how) {
     if (calm) right = most(0, loaded ? high - arrived : least(right, high));
     right = most(right, low);
     if (calm) account->arrived = most(high - right, 0);
-    if (right != estimated || account->arrived != arrived) disturb();
     account->loaded = !calm && (how == LOADED || account->loaded);
     account->estimated = right;
     *container_held(card) += right - estimated;
-    if ((account->unsettled = !calm)) owing = true;
+    account->unsettled = !calm;
     return true;
+}
+
+// Returns false if NVML cannot tell.
+bool ledger_settle(int card, int how) {
+    struct account *account = &accounts[card];
+    LOCKED(&settling);
+    int64_t card_used = nvml_card_used(card);
+    pools_refresh();
+    bool moved = atomic_exchange(&account->card_used, card_used) != card_used;
+    if (!moved && !account->unsettled && !(how & SURELY)) return true;
+    // A pool can shrink outside any call, and then no other thread will read again.
+    while (read_and_apply(card, how))
+        if (!account->unsettled || begun != ended || !owing) return true;
+    return false;
 }
 
 // Memory of this estimated size is gone, or will go when its last user lets go.
@@ -178,14 +182,14 @@ void ledger_mark(void) {
 void ledger_watch(void) {
     int64_t time = read_clock(CLOCK_MONOTONIC_COARSE), due = next_watch;
     if (time >= due && atomic_compare_exchange_strong(&next_watch, &due, time + SECOND))
-        ledger_settle_all(owing ? SURELY : IF_MOVED);
+        ledger_settle_all(IF_MOVED);
 }
 
 // For calls that may load code but are too frequent to settle after: the next allocation will.
 void ledger_doubt(void) { next_watch = 0; }
 
 void ledger_forked(void) {
-    settling = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    settling = doubting = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     memset(accounts, 0, sizeof accounts);
     begun = ended = 0;
 }

@@ -2,9 +2,10 @@
 #include "limiter.h"
 
 // Counts a user in or out of a page that allocations may share, and gives the bytes that this
-// brings or frees.
+// brings or frees. Kinds are kept apart: a page that the driver has just freed can come back as the
+// other kind before its last user is counted out.
 static int64_t share_page(const struct entry *user, uint64_t page, bool in) {
-    uint64_t key = page * MOST_CARDS + user->card;
+    uint64_t key = (2 * page + (user->kind == MANAGED)) * MOST_CARDS + user->card;
     struct entry gone, *found;
     if (!in) return table_take(SHARED_PAGE, key, &gone) && !gone.value ? PAGE : 0;
     if ((found = table_find(SHARED_PAGE, key))) {

@@ -305,6 +305,22 @@ def together(*jobs):
         return list(threads.map(lambda job: job(), jobs))
 
 
+def at_once(*jobs):
+    """As `together`, but the threads have a context and start at the same moment."""
+    from threading import Barrier
+
+    ready = Barrier(len(jobs))
+    together(*(lambda job=job: (start(card), ready.wait(), job()) for job in jobs))
+
+
+def overtaken(free, job):
+    """Does `job` in the middle of `free`. It needs slow_driver.c."""
+    callback = ctypes.CFUNCTYPE(None)(job)
+    hook = ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "after_free")
+    hook.value = ctypes.cast(callback, ctypes.c_void_p).value
+    free()
+
+
 # Each way to launch takes a function, nanoseconds, a stream and a grid size.
 
 

@@ -1,6 +1,6 @@
 // usage: stress STEPS
-// Every kind of call at once from several threads, linked directly. Prints the free bytes before
-// and after, and the number of refusals.
+// Every kind of call at once from several threads, linked directly. Prints the free bytes that are
+// left and the number of refusals, and ends when its input does.
 #include "calls.h"
 
 #include <pthread.h>
@@ -130,10 +130,9 @@ static void *work(void *number) {
 
 int main(int argc, char **argv) {
     steps = atoi(argv[argc - 1]);
-    size_t before, after, total;
+    size_t left, total;
     pthread_t threads[THREADS];
     start("spin");
-    MUST(cuMemGetInfo_v2(&before, &total));
     pthread_barrier_init(&ready, NULL, THREADS);
     for (uintptr_t i = 0; i < THREADS; i++)
         MUST(pthread_create(&threads[i], NULL, work, (void *)i));
@@ -142,6 +141,8 @@ int main(int argc, char **argv) {
     wait(NULL);
     MUST(cuCtxSynchronize());
     MUST(cuDeviceGraphMemTrim(0));
-    MUST(cuMemGetInfo_v2(&after, &total));
-    printf("%zu %zu %d\n", before, after, refusals);
+    MUST(cuMemGetInfo_v2(&left, &total));
+    printf("%zu %d\n", left, refusals);
+    fflush(stdout);
+    getchar();
 }

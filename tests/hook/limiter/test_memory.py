@@ -7,7 +7,7 @@ import time
 import pytest
 
 from deploy.local.simulator import Card, Simulator
-from tests.hook.limiter.rig import CAP, FILLS, OUT_OF_MEMORY, eventually
+from tests.hook.limiter.rig import CAP, FILLS, OUT_OF_MEMORY, eventually, slow_driver
 from vcuda.units import GIB, MIB, UNIT
 
 CONTEXT = Card().context
@@ -102,6 +102,18 @@ def test_threads_of_several_processes_share_one_cap(sim, contain):
     for process in processes:
         process("trim(), info()")
     assert container.usage().memory == card(sim).used == 3 * CONTEXT
+
+
+@pytest.mark.parametrize(("old", "new"), [("managed", "plain"), ("plain", "managed")])
+def test_a_page_that_comes_back_as_another_kind_during_a_free_leaves_no_charge(
+    sim, contain, old, new
+):
+    container = contain()
+    process = container.start(env=slow_driver(sim))
+    process(f"overtaken({old}(1000), lambda: held.append({new}(1000)))")
+    process("held.pop()()")
+    process("array(4 * MIB)()")  # it is measured, so any doubt that is left becomes a charge
+    assert_counted(container, process)
 
 
 def test_a_free_of_an_unknown_pointer_gets_the_drivers_answer(contain):

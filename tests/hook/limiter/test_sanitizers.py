@@ -36,30 +36,52 @@ def sanitized(request, tmp_path_factory):
 
 
 def stress(tmp_path, container, flags, steps=1500):
+    """Returns the refusals, and by how much the last charge exceeds what the card holds."""
     program = gcc(tmp_path / "stress", HERE / "stress.c", *flags, *linked(container.sim))
     # The thread sanitizer needs its address space as it expects it.
     command = ["setarch", "--addr-no-randomize", program, str(steps)]
-    return subprocess.run(command, env=container.env | OPTIONS, capture_output=True, text=True)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, env=container.env | OPTIONS, text=True, **pipes) as process:
+        said, held = process.stdout.readline(), container.sim.truth().cards[0].used
+        errors = process.communicate()[1]
+    assert process.returncode == 0, errors
+    left, refusals = map(int, said.split())
+    return refusals, CAP - left - held
 
 
 def test_every_path_at_once_is_clean_and_stays_within_the_cap(tmp_path, sim, contain, sanitized):
     library, flags = sanitized
-    done = stress(tmp_path, contain(core=50, cards=(0, 1), library=library), flags)
-    assert done.returncode == 0, done.stderr
-    before, after, refusals = map(int, done.stdout.split())
+    refusals, drift = stress(tmp_path, contain(core=50, cards=(0, 1), library=library), flags)
     assert refusals > 100
-    assert before - 4 * MIB <= after <= before
+    assert drift == 0
     assert 0.85 * CAP < sim.truth().cards[0].peak <= CAP + CODE
 
 
-def test_the_cap_holds_wherever_threads_are_paused(tmp_path, contain):
+@pytest.fixture(scope="module")
+def jittery(tmp_path_factory):
     untouched = "-finstrument-functions-exclude-file-list=lookup.c,order.c,limiter.h"
-    library = built(tmp_path, "-finstrument-functions", untouched, HERE / "jitter.c")
+    flags = "-finstrument-functions", untouched, HERE / "jitter.c"
+    return built(tmp_path_factory.mktemp("jittery"), *flags)
+
+
+@pytest.mark.parametrize("other", ["array", "plain", "virtual"])
+def test_threads_that_free_at_once_leave_no_charge_on_an_idle_process(contain, jittery, other):
+    """An idle process never corrects its charge, which would keep the memory from its siblings."""
+    container = contain(library=jittery)
+    process = container.start()
+    alone, charges = container.usage().memory, set()
+    for _ in range(300):
+        process(f"at_once(array(64 * MIB), {other}(64 * MIB), array(64 * MIB))")
+        charges.add(container.usage().memory)
+    assert charges == {alone}
+
+
+def test_the_cap_holds_wherever_threads_are_paused(tmp_path, contain, jittery):
     sims = [Simulator.create(tmp_path / f"driver-{number}") for number in range(16)]
-    containers = [contain(sim, core=50, cards=(0, 1), library=library) for sim in sims]
+    containers = [contain(sim, core=50, cards=(0, 1), library=jittery) for sim in sims]
     with ThreadPoolExecutor(8) as pool:
         runs = list(pool.map(lambda one: stress(one.sim.root, one, ()), containers))
-    assert [run.stderr for run in runs if run.returncode] == []
+    assert {drift for _, drift in runs} == {0}
     assert 0.85 * CAP < max(sim.truth().cards[0].peak for sim in sims) <= CAP + CODE
 
 
@@ -70,8 +92,7 @@ def test_a_usage_file_full_of_noise_crashes_nothing(tmp_path, contain, sanitized
         size = usage.seek(0, 2)
         usage.seek(8)
         usage.write(random.Random(0).randbytes(size - 8))
-    done = stress(tmp_path, container, flags, steps=100)
-    assert done.returncode == 0, done.stderr
+    stress(tmp_path, container, flags, steps=100)  # which asserts a clean exit
 
 
 @pytest.fixture(scope="module")
