@@ -85,7 +85,7 @@ def ceiling_edit(cluster, namespace, ceiling):
 
 
 def plugin_return(cluster):
-    """Seconds from the new kubelet's socket until it watches both resources."""
+    """Seconds from the new kubelet's socket until the agent lifts its pause."""
     socket = cluster.path("/var/lib/kubelet/device-plugins/kubelet.sock")
     cluster.stop("kubelet", signal.SIGKILL)
     socket.unlink()
@@ -124,4 +124,4 @@ def measure(quick):
         yield Figure(f"agent's CPU {name}", many, "% of a core", at_most=3)
         yield Figure(f"agent's CPU {name}, growth", many, "%", few, "10 containers", at_most=10)
         yield Figure(f"agent's resident memory {name}", resident, "MiB", at_most=150)
-        yield Figure("plugin back after a kubelet restart", plugin_return(cluster), "s", at_most=5)
+        yield Figure("node open after a kubelet restart", plugin_return(cluster), "s", at_most=5)
